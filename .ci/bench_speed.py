@@ -1,0 +1,138 @@
+"""Times servers beside baselines. They take turns, so that all meet the same load on the machine."""
+
+import os
+import re
+import sqlite3
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import AsyncExitStack, closing, contextmanager
+from pathlib import Path
+from statistics import median
+
+from bench_client import documents_in, search, serving
+
+EMPTY_SERVER = "from mcp.server.mcpserver import MCPServer; MCPServer('empty').run()"
+HARD_CALLS = [  # each stands for a kind that is costly in a large folder of English
+    {"query": "rotate acess keyz automaticaly"},
+    {"query": "amazon_s3"},
+    {"query": '"the"'},
+    {"query": '"*"'},
+]
+BASELINES = {
+    "First index": ["a bare FTS5 table"],
+    "Median search": ["a walk", "ripgrep"],
+    "Quoted search": ["ripgrep"],
+    "Handshake": ["an empty server"],
+    "Restart to first answer": ["an empty server"],
+    "Index size, MB": ["the folder"],
+}
+
+
+class Figures:
+    def __init__(self):
+        self.values = defaultdict(lambda: defaultdict(list))
+
+    def add(self, figure, name, value):
+        self.values[figure][name].append(value)
+
+    @contextmanager
+    def timing(self, figure, name):
+        start = time.perf_counter()
+        yield
+        self.add(figure, name, time.perf_counter() - start)
+
+    def show(self, servers):
+        for figure, values in self.values.items():
+            medians = {name: median(values[name]) for name in values}
+            for server in servers:
+                others = [name for name in [*BASELINES.get(figure, []), *servers] if name != server]
+                ratios = [f"{medians[server] / medians[name]:.2f} times {name}" for name in others]
+                print(f"{figure:46}{server:10}{medians[server]:9.3f}  {', '.join(ratios)}")
+
+
+def walk(folder):
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False):
+            walk(entry.path)
+        else:
+            entry.stat(follow_symlinks=False)
+
+
+def ripgrep(folder, text):
+    subprocess.run(["rg", "-i", "-F", "-n", "--", text, folder], capture_output=True)
+
+
+def bare_index(documents):
+    with tempfile.TemporaryDirectory() as scratch, closing(sqlite3.connect(Path(scratch, "bare"))) as db, db:
+        db.execute("CREATE VIRTUAL TABLE files USING fts5(text)")
+        db.executemany("INSERT INTO files VALUES (?)", ([path.read_text(errors="replace")] for path in documents))
+
+
+def peak_megabytes(server):
+    children = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
+    (pid,) = [pid for pid in children if str(server) in Path(f"/proc/{pid}/cmdline").read_text()]
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def megabytes(paths):
+    return sum(path.stat().st_size for path in paths) / 1e6
+
+
+async def time_searches(figures, clients, folder, queries):
+    async def time_call(figure, **arguments):
+        for name, client in clients.items():
+            with figures.timing(figure, name):
+                await search(client, **arguments)
+
+    for query in queries:
+        await time_call("Median search", query=query)
+        with figures.timing("Median search", "a walk"):
+            walk(folder)
+        with figures.timing("Median search", "ripgrep"):
+            ripgrep(folder, query)
+    for query in queries[:11]:
+        word = max(query.replace('"', " ").split(), key=len).strip("?")
+        await time_call("Quoted search", query=f'"{word}"')
+        with figures.timing("Quoted search", "ripgrep"):
+            ripgrep(folder, word)
+    for arguments in HARD_CALLS * 3:
+        await time_call(arguments["query"], **arguments)
+
+
+async def time_starts(figures, servers, folder, scratch, queries):
+    empty = scratch / "empty.py"
+    empty.write_text(EMPTY_SERVER)
+    for query in queries[:9]:
+        for name, server in {"an empty server": empty, **servers}.items():
+            start = time.perf_counter()
+            async with serving(server, folder, scratch / name) as client:
+                figures.add("Handshake", name, time.perf_counter() - start)
+                if server != empty:
+                    await search(client, query)
+                figures.add("Restart to first answer", name, time.perf_counter() - start)
+
+
+async def report_speed(servers, folder, queries):
+    figures = Figures()
+    documents = documents_in(folder)
+    bare_index(documents)  # warms the disk cache for all
+    with figures.timing("First index", "a bare FTS5 table"):
+        bare_index(documents)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        async with AsyncExitStack() as stack:
+            clients = {}
+            for name, server in servers.items():
+                clients[name] = await stack.enter_async_context(serving(server, folder, scratch / name))
+                with figures.timing("First index", name):  # before the next server starts on its own
+                    await search(clients[name], queries[0])
+            await time_searches(figures, clients, folder, queries)
+            for name, server in servers.items():
+                figures.add("Peak memory, MB", name, peak_megabytes(server))
+                figures.add("Index size, MB", name, megabytes((scratch / name).iterdir()))
+            figures.add("Index size, MB", "the folder", megabytes(documents))
+        await time_starts(figures, servers, folder, scratch, queries)
+    print(f"{folder.name}, in seconds unless stated:")
+    figures.show(servers)
