@@ -14,12 +14,9 @@ from statistics import median
 from bench_client import documents_in, search, serving
 
 EMPTY_SERVER = "from mcp.server.mcpserver import MCPServer; MCPServer('empty').run()"
-HARD_CALLS = [  # each stands for a kind that is costly in a large folder of English
-    {"query": "rotate acess keyz automaticaly"},
-    {"query": "amazon_s3"},
-    {"query": '"the"'},
-    {"query": '"*"'},
-]
+# Each stands for a kind that is costly in a large folder of English.
+HARD_QUERIES = ["rotate acess keyz automaticaly", "amazon_s3", "the_end", '"the"', '"*"']
+FILTERED_CALLS = [{"files": True}, {"since": "2001-01-01"}, {"tag": "*"}, {"links_to": "unwritten"}, {"path": "!b*"}]
 BASELINES = {
     "First index": ["a bare FTS5 table"],
     "Median search": ["a walk", "ripgrep"],
@@ -46,8 +43,8 @@ class Figures:
     def show(self, servers):
         for figure, values in self.values.items():
             medians = {name: median(values[name]) for name in values}
-            for server in servers:
-                others = [name for name in [*BASELINES.get(figure, []), *servers] if name != server]
+            for server in filter(medians.get, servers):
+                others = [name for name in medians if name != server and name in [*BASELINES.get(figure, []), *servers]]
                 ratios = [f"{medians[server] / medians[name]:.2f} times {name}" for name in others]
                 print(f"{figure:46}{server:10}{medians[server]:9.3f}  {', '.join(ratios)}")
 
@@ -97,8 +94,11 @@ async def time_searches(figures, clients, folder, queries):
         await time_call("Quoted search", query=f'"{word}"')
         with figures.timing("Quoted search", "ripgrep"):
             ripgrep(folder, word)
-    for arguments in HARD_CALLS * 3:
-        await time_call(arguments["query"], **arguments)
+    for query in HARD_QUERIES * 3:
+        await time_call(query, query=query)
+    for arguments in FILTERED_CALLS * 3:  # another revision may not have these
+        with figures.timing(f"List with {arguments}", "server.py"):
+            await search(clients["server.py"], "", **arguments)
 
 
 async def time_starts(figures, servers, folder, scratch, queries):
