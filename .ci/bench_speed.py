@@ -94,11 +94,10 @@ async def time_searches(figures, clients, folder, queries):
         await time_call("Quoted search", query=f'"{word}"')
         with figures.timing("Quoted search", "ripgrep"):
             ripgrep(folder, word)
-    for query in HARD_QUERIES * 3:
+    for query in HARD_QUERIES * 5:
         await time_call(query, query=query)
-    for arguments in FILTERED_CALLS * 3:  # another revision may not have these
-        with figures.timing(f"List with {arguments}", "server.py"):
-            await search(clients["server.py"], "", **arguments)
+    for arguments in FILTERED_CALLS * 5:
+        await time_call(f"List with {arguments}", query="", **arguments)
 
 
 async def time_starts(figures, servers, folder, scratch, queries):
