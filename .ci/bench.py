@@ -49,7 +49,7 @@ async def report_quality(name, server, sets, arguments):
     for folder, questions in sets:
         with tempfile.TemporaryDirectory() as cache:
             async with serving(server, folder, cache) as client:
-                scores = await score_questions(client, questions, arguments.misses)
+                scores = await score_questions(client, folder, questions, arguments.misses)
                 if arguments.known:
                     scores |= await score_known_items(client, folder, arguments.misses)
         print_scores(f"{name}, {folder.name}", scores)

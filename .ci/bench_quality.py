@@ -1,5 +1,6 @@
 """Scores a server's hits: on labelled questions, and on items drawn from the folder itself."""
 
+import json
 import random
 import re
 import sys
@@ -28,19 +29,41 @@ def is_near(hit, answer):
     return hit["path"] == answer["path"] and first - 5 <= hit["line"] <= last + 5
 
 
-async def score_questions(client, questions, show_misses):
+def is_shown_whole(answer, hits, folder):
+    """Whether the hits show four fifths of the span's lines with words, headings and fences aside."""
+    first, last = answer["lines"]
+    lines = (folder / answer["path"]).read_text(encoding="utf-8", errors="replace").split("\n")
+    span = enumerate(lines[first - 1 : last], first)
+    wanted = {number for number, line in span if re.match(r"(?!#+ |\s*(```|~~~)).*\w", line)}
+    shown = set()
+    for hit in hits:
+        if hit["path"] == answer["path"]:
+            shown |= {hit["line"], *(int(line.partition(":")[0]) for line in hit["context"])}
+    return bool(shown) and len(wanted & shown) >= 0.8 * len(wanted)
+
+
+def is_named(answer, note):
+    return bool(re.search(rf"(?:Next best:|;) {re.escape(answer['path'])}:\d", note))
+
+
+async def score_questions(client, folder, questions, show_misses):
     """For each measure, its value on each question that it applies to."""
     scores = defaultdict(list)
     for question in questions:
         gold = question["gold"]
-        hits = (await search(client, question["query"]))["result"]
+        reply = await search(client, question["query"])
+        hits = reply["result"]
         rank = rank_of(hits, gold)
         near = any(is_near(hit, answer) for hit in hits for answer in gold)
         scores["hit@1"].append(rank == 1)
         scores["hit@5"].append(rank > 0)
         scores["MRR@5"].append(1 / rank if rank else 0)
-        if any("lines" in answer for answer in gold):
+        scores["named"].append(rank > 0 or any(is_named(answer, reply["note"]) for answer in gold))
+        scores["characters"].append(len(json.dumps(reply, ensure_ascii=False)))
+        spans = [answer for answer in gold if "lines" in answer]
+        if spans:
             scores["line@5"].append(near)
+            scores["whole answer"].append(any(is_shown_whole(answer, hits, folder) for answer in spans))
         if "reworded" in question:
             reworded = (await search(client, question["reworded"]))["result"]
             scores["hit@5 before rewording"].append(rank > 0)
