@@ -15,7 +15,8 @@ from bench_client import documents_in, search, serving
 
 EMPTY_SERVER = "from mcp.server.mcpserver import MCPServer; MCPServer('empty').run()"
 # Each stands for a kind that is costly in a large folder of English.
-HARD_QUERIES = ["rotate acess keyz automaticaly", "amazon_s3", "the_end", '"the"', '"*"']
+HARD_QUERIES = ["encrpyt the volme", "rotate acess keyz automaticaly", "amazon_s3", "the_end", '"the"', '"*"']
+HARD_QUERIES += ['"security group" rules', '"@the" rules']
 FILTERED_CALLS = [{"files": True}, {"since": "2001-01-01"}, {"tag": "*"}, {"links_to": "unwritten"}, {"path": "!b*"}]
 BASELINES = {
     "First index": ["a bare FTS5 table"],
