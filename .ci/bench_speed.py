@@ -93,6 +93,7 @@ async def time_searches(figures, clients, folder, queries):
     for query in queries[:11]:
         word = max(query.replace('"', " ").split(), key=len).strip("?")
         await time_call("Quoted search", query=f'"{word}"')
+        await time_call("The same word, with newest", query=word, newest=True)
         with figures.timing("Quoted search", "ripgrep"):
             ripgrep(folder, word)
     for query in HARD_QUERIES * 5:
