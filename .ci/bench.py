@@ -25,6 +25,7 @@ def parse_arguments():
     parser.add_argument("--misses", action="store_true", help="print each query that missed, with its hits")
     parser.add_argument("--known", action="store_true", help="also ask for names, headings and quotes from the folder")
     parser.add_argument("--speed", action="store_true", help="measure time, memory and size instead")
+    parser.add_argument("--exclude", default="", help="with --speed, the value of DOCS_EXCLUDE")
     parser.add_argument("--against", metavar="REVISION", help="also measure that git revision of server.py")
     arguments = parser.parse_args()
     if len(arguments.pairs) % 2:
@@ -70,7 +71,7 @@ async def main():
             servers[arguments.against].write_bytes(source)
         if arguments.speed:
             for folder, questions in sets:
-                await report_speed(servers, folder, [question["query"] for question in questions])
+                await report_speed(servers, folder, [question["query"] for question in questions], arguments.exclude)
         else:
             for name, server in servers.items():
                 await report_quality(name, server, sets, arguments)

@@ -8,8 +8,8 @@ from mcp import Client, StdioServerParameters
 SERVER = Path(__file__).resolve().parent.parent / "server.py"
 
 
-def serving(server, folder, cache):
-    env = {"DOCS_DIR": str(folder), "DOCS_CACHE": str(cache)}
+def serving(server, folder, cache, exclude=""):
+    env = {"DOCS_DIR": str(folder), "DOCS_CACHE": str(cache), "DOCS_EXCLUDE": exclude}
     return Client(StdioServerParameters(command=sys.executable, args=[str(server)], env=env))
 
 

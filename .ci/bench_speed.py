@@ -1,7 +1,9 @@
 """Times servers beside baselines. They take turns, so that all meet the same load on the machine."""
 
+import asyncio
 import os
 import re
+import shutil
 import sqlite3
 import subprocess
 import tempfile
@@ -102,38 +104,52 @@ async def time_searches(figures, clients, folder, queries):
         await time_call(f"List with {arguments}", query="", **arguments)
 
 
-async def time_starts(figures, servers, folder, scratch, queries):
+async def time_edits(figures, clients, documents, queries):
+    """One server at a time, so that what it does in the background slows only its own next search."""
+    for name, client in clients.items():
+        await search(client, queries[0])  # catches up with the edits made for the others
+        for document, query in zip(documents[-15:], queries, strict=False):
+            with document.open("a") as file:
+                file.write("\nOne more line.\n")
+            with figures.timing("A search just after an edit", name):
+                await search(client, query)
+        await asyncio.sleep(10)
+
+
+async def time_starts(figures, servers, folder, scratch, queries, exclude):
     empty = scratch / "empty.py"
     empty.write_text(EMPTY_SERVER)
     for query in queries[:9]:
         for name, server in {"an empty server": empty, **servers}.items():
             start = time.perf_counter()
-            async with serving(server, folder, scratch / name) as client:
+            async with serving(server, folder, scratch / name, exclude) as client:
                 figures.add("Handshake", name, time.perf_counter() - start)
                 if server != empty:
                     await search(client, query)
                 figures.add("Restart to first answer", name, time.perf_counter() - start)
 
 
-async def report_speed(servers, folder, queries):
+async def report_speed(servers, original, queries, exclude):
     figures = Figures()
-    documents = documents_in(folder)
-    bare_index(documents)  # warms the disk cache for all
-    with figures.timing("First index", "a bare FTS5 table"):
-        bare_index(documents)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
+        folder = shutil.copytree(original, scratch / "folder")  # since some documents are edited
+        documents = documents_in(folder)
+        bare_index(documents)  # warms the disk cache for all
+        with figures.timing("First index", "a bare FTS5 table"):
+            bare_index(documents)
         async with AsyncExitStack() as stack:
             clients = {}
             for name, server in servers.items():
-                clients[name] = await stack.enter_async_context(serving(server, folder, scratch / name))
+                clients[name] = await stack.enter_async_context(serving(server, folder, scratch / name, exclude))
                 with figures.timing("First index", name):  # before the next server starts on its own
                     await search(clients[name], queries[0])
             await time_searches(figures, clients, folder, queries)
+            await time_edits(figures, clients, documents, queries)
             for name, server in servers.items():
                 figures.add("Peak memory, MB", name, peak_megabytes(server))
                 figures.add("Index size, MB", name, megabytes((scratch / name).iterdir()))
             figures.add("Index size, MB", "the folder", megabytes(documents))
-        await time_starts(figures, servers, folder, scratch, queries)
-    print(f"{folder.name}, in seconds unless stated:")
+        await time_starts(figures, servers, folder, scratch, queries, exclude)
+    print(f"{original.name}, in seconds unless stated:")
     figures.show(servers)
