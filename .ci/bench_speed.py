@@ -82,10 +82,12 @@ def megabytes(paths):
 
 async def time_searches(figures, clients, folder, queries):
     async def time_call(figure, **arguments):
-        for name, client in clients.items():
+        names.reverse()  # whoever goes first is a little slower
+        for name in names:
             with figures.timing(figure, name):
-                await search(client, **arguments)
+                await search(clients[name], **arguments)
 
+    names = list(clients)
     for query in queries:
         await time_call("Median search", query=query)
         with figures.timing("Median search", "a walk"):
@@ -145,11 +147,13 @@ async def report_speed(servers, original, queries, exclude):
                 with figures.timing("First index", name):  # before the next server starts on its own
                     await search(clients[name], queries[0])
             await time_searches(figures, clients, folder, queries)
-            await time_edits(figures, clients, documents, queries)
             for name, server in servers.items():
                 figures.add("Peak memory, MB", name, peak_megabytes(server))
                 figures.add("Index size, MB", name, megabytes((scratch / name).iterdir()))
             figures.add("Index size, MB", "the folder", megabytes(documents))
+            await time_edits(figures, clients, documents, queries)
+            for name, server in servers.items():
+                figures.add("Peak memory after the edits, MB", name, peak_megabytes(server))
         await time_starts(figures, servers, folder, scratch, queries, exclude)
     print(f"{original.name}, in seconds unless stated:")
     figures.show(servers)
