@@ -1,6 +1,7 @@
 """Times servers beside baselines. They take turns, so that all meet the same load on the machine."""
 
 import asyncio
+import json
 import os
 import re
 import shutil
@@ -19,6 +20,9 @@ EMPTY_SERVER = "from mcp.server.mcpserver import MCPServer; MCPServer('empty').r
 # Each stands for a kind that is costly in a large folder of English.
 HARD_QUERIES = ["encrpyt the volme", "rotate acess keyz automaticaly", "amazon_s3", "the_end", '"the"', '"*"']
 HARD_QUERIES += ['"security group" rules', '"@the" rules']
+HARD_QUERIES += ['"the" ' * 60, "generat*", "con*", '"cold start" OR podman']
+RECORD = {"id": 0, "name": "web", "type": "instance", "state": "running", "region": "us-east-1", "owner": "admin"}
+HARD_QUERIES.append(json.dumps([RECORD | {"id": number, "name": f"web-{number}"} for number in range(10)]))
 FILTERED_CALLS = [{"files": True}, {"since": "2001-01-01"}, {"tag": "*"}, {"links_to": "unwritten"}, {"path": "!b*"}]
 BASELINES = {
     "First index": ["a bare FTS5 table"],
@@ -100,8 +104,8 @@ async def time_searches(figures, clients, folder, queries):
         await time_call("The same word, with newest", query=word, newest=True)
         with figures.timing("Quoted search", "ripgrep"):
             ripgrep(folder, word)
-    for query in HARD_QUERIES * 5:
-        await time_call(query, query=query)
+    for query in HARD_QUERIES * 4:
+        await time_call(query[:40], query=query)
     for arguments in FILTERED_CALLS * 5:
         await time_call(f"List with {arguments}", query="", **arguments)
 
