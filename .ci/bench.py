@@ -11,11 +11,12 @@ import json
 import subprocess
 import tempfile
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import mean
 
 from bench_client import SERVER, serving
-from bench_quality import score_known_items, score_questions
+from bench_quality import score_first_questions, score_known_items, score_questions
 from bench_speed import report_speed
 
 
@@ -25,6 +26,7 @@ def parse_arguments():
     parser.add_argument("--misses", action="store_true", help="print each query that missed, with its hits")
     parser.add_argument("--known", action="store_true", help="also ask for names, headings and quotes from the folder")
     parser.add_argument("--speed", action="store_true", help="measure time, memory and size instead")
+    parser.add_argument("--first", type=int, metavar="N", help="instead, ask N questions of servers with no index yet")
     parser.add_argument("--exclude", default="", help="with --speed, the value of DOCS_EXCLUDE")
     parser.add_argument("--against", metavar="REVISION", help="also measure that git revision of server.py")
     arguments = parser.parse_args()
@@ -72,6 +74,10 @@ async def main():
         if arguments.speed:
             for folder, questions in sets:
                 await report_speed(servers, folder, [question["query"] for question in questions], arguments.exclude)
+        elif arguments.first:
+            for (name, server), (folder, questions) in product(servers.items(), sets):
+                scores = await score_first_questions(server, folder, questions[: arguments.first])
+                print_scores(f"{name}, {folder.name}", scores)
         else:
             for name, server in servers.items():
                 await report_quality(name, server, sets, arguments)

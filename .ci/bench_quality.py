@@ -1,13 +1,15 @@
 """Scores a server's hits: on labelled questions, and on items drawn from the folder itself."""
 
+import asyncio
 import json
 import random
 import re
 import sys
+import tempfile
 from collections import defaultdict
 from itertools import pairwise
 
-from bench_client import documents_in, search
+from bench_client import documents_in, search, serving
 
 SAMPLE = 100  # known items of each kind, from each folder
 SEED = 1
@@ -71,6 +73,18 @@ async def score_questions(client, folder, questions, show_misses):
         if show_misses and not near:
             print_miss(question["query"], gold, hits)
     return scores
+
+
+async def score_first_questions(server, folder, questions):
+    """Each question goes to a new server with no index, whose first reply counts, complete or not."""
+    found = []
+    for question in questions:
+        with tempfile.TemporaryDirectory() as cache:
+            async with serving(server, folder, cache) as client:
+                await asyncio.sleep(1)  # so that the build is under way, as it is when a person asks
+                reply = await client.call_tool("search_docs", {"query": question["query"]})
+        found.append(rank_of(reply.structured_content["result"], question["gold"]) > 0)
+    return {"hit@5 with no index yet": found}
 
 
 def prose_of(text):
