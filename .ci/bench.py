@@ -2,7 +2,7 @@
 
 Each line of QUESTIONS is {"query": ..., "gold": [{"path": ..., "lines": [first, last]}], "reworded": ...};
 "lines" and "reworded" are optional. Give - for a folder without questions, and several pairs to score them together.
---speed needs ripgrep, and Linux for the memory figure.
+--speed needs ripgrep, and Linux for the memory and the bytes written.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def parse_arguments():
     parser.add_argument("pairs", nargs="+", type=Path, metavar="FOLDER QUESTIONS")
     parser.add_argument("--misses", action="store_true", help="print each query that missed, with its hits")
     parser.add_argument("--known", action="store_true", help="also ask for names, headings and quotes from the folder")
-    parser.add_argument("--speed", action="store_true", help="measure time, memory and size instead")
+    parser.add_argument("--speed", action="store_true", help="measure time, memory, size and writes instead")
     parser.add_argument("--first", type=int, metavar="N", help="instead, ask N questions of servers with no index yet")
     parser.add_argument("--exclude", default="", help="with --speed, the value of DOCS_EXCLUDE")
     parser.add_argument("--against", metavar="REVISION", help="also measure that git revision of server.py")

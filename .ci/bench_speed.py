@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import re
 import shutil
 import sqlite3
@@ -24,6 +25,7 @@ HARD_QUERIES += ['"the" ' * 60, "generat*", "con*", '"cold start" OR podman']
 RECORD = {"id": 0, "name": "web", "type": "instance", "state": "running", "region": "us-east-1", "owner": "admin"}
 HARD_QUERIES.append(json.dumps([RECORD | {"id": number, "name": f"web-{number}"} for number in range(10)]))
 FILTERED_CALLS = [{"files": True}, {"since": "2001-01-01"}, {"tag": "*"}, {"links_to": "unwritten"}, {"path": "!b*"}]
+QUIET = 2.5  # seconds; also long enough for a server to trust an edited file's times
 BASELINES = {
     "First index": ["a bare FTS5 table"],
     "Median search": ["a walk", "ripgrep"],
@@ -74,10 +76,24 @@ def bare_index(documents):
         db.executemany("INSERT INTO files VALUES (?)", ([path.read_text(errors="replace")] for path in documents))
 
 
-def peak_megabytes(server):
+def counter_of(server, file, name):
+    """One of the numbers that Linux keeps of a server's process."""
     children = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
     (pid,) = [pid for pid in children if str(server) in Path(f"/proc/{pid}/cmdline").read_text()]
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    return int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1])
+
+
+def peak_megabytes(server):
+    return counter_of(server, "status", "VmHWM") / 1024
+
+
+async def bytes_written(server):
+    """All that the server has written, once it has written nothing for a while."""
+    while True:
+        before = counter_of(server, "io", "wchar")
+        await asyncio.sleep(QUIET)
+        if counter_of(server, "io", "wchar") == before:
+            return before
 
 
 def megabytes(paths):
@@ -110,16 +126,41 @@ async def time_searches(figures, clients, folder, queries):
         await time_call(f"List with {arguments}", query="", **arguments)
 
 
-async def time_edits(figures, clients, documents, queries):
+def add_line(document):
+    with document.open("a") as file:
+        file.write("\nOne more line.\n")
+
+
+def cut_line(document):
+    lines = document.read_bytes().strip().split(b"\n")
+    lines.remove(max(lines, key=len))
+    document.write_bytes(b"\n".join(lines))
+
+
+async def time_edits(figures, name, client, server, cache, documents, queries):
     """One server at a time, so that what it does in the background slows only its own next search."""
-    for name, client in clients.items():
-        await search(client, queries[0])  # catches up with the edits made for the others
-        for document, query in zip(documents[-15:], queries, strict=False):
-            with document.open("a") as file:
-                file.write("\nOne more line.\n")
-            with figures.timing("A search just after an edit", name):
+    draw = random.Random(0)
+    await search(client, queries[0])  # catches up with the edits made for the others
+    for kind, edit in {"an added line": add_line, "a cut line": cut_line}.items():
+        for document, query in zip(draw.sample(documents, 5), queries, strict=False):
+            before = await bytes_written(server)
+            edit(document)
+            with figures.timing(f"A search after {kind}", name):
                 await search(client, query)
-        await asyncio.sleep(10)
+            written = await bytes_written(server) - before
+            figures.add(f"Written for {kind}, in indexes", name, written / 1e6 / megabytes(cache.iterdir()))
+    for document, query in zip(draw.sample(documents, 5), queries, strict=False):
+        cut_line(document)
+        with figures.timing("A search after each of five quick cuts", name):
+            await search(client, query)
+    for query in queries[:3]:
+        await bytes_written(server)
+        for document in draw.sample(documents, min(300, len(documents))):
+            cut_line(document)
+        with figures.timing("A search after 300 edits", name):
+            await search(client, query)
+    await bytes_written(server)
+    figures.add("Peak memory after the edits, MB", name, peak_megabytes(server))
 
 
 async def time_starts(figures, servers, folder, scratch, queries, exclude):
@@ -155,9 +196,8 @@ async def report_speed(servers, original, queries, exclude):
                 figures.add("Peak memory, MB", name, peak_megabytes(server))
                 figures.add("Index size, MB", name, megabytes((scratch / name).iterdir()))
             figures.add("Index size, MB", "the folder", megabytes(documents))
-            await time_edits(figures, clients, documents, queries)
             for name, server in servers.items():
-                figures.add("Peak memory after the edits, MB", name, peak_megabytes(server))
+                await time_edits(figures, name, clients[name], server, scratch / name, documents, queries)
         await time_starts(figures, servers, folder, scratch, queries, exclude)
     print(f"{original.name}, in seconds unless stated:")
     figures.show(servers)
