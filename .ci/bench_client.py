@@ -1,5 +1,6 @@
 """How the benchmark reaches a server and its folder."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ SERVER = Path(__file__).resolve().parent.parent / "server.py"
 
 
 def serving(server, folder, cache, exclude=""):
-    env = {"DOCS_DIR": str(folder), "DOCS_CACHE": str(cache), "DOCS_EXCLUDE": exclude}
+    env = os.environ | {"DOCS_DIR": str(folder), "DOCS_CACHE": str(cache), "DOCS_EXCLUDE": exclude}
     return Client(StdioServerParameters(command=sys.executable, args=[str(server)], env=env))
 
 
